@@ -20,10 +20,11 @@ from pallas_kernels.hopper_support import NUM_SMS, ROWS, SWIZZLE, WGMMA_ROWS, Re
 from pallas_kernels.quantized import FIELD_ZERO, FIELDS, FP8, QuantizedArray, unpack
 
 # Each makes two bfloat16 values. A field becomes the mantissa of 128, where that counts in ones.
-_FROM_FIELDS = [
+FROM_FIELDS = [
     f"{{ .reg .b32 t; shr.u32 t, $1, {4 * place}; lop3.b32 $0, t, 0x000F000F, 0x43004300, 0xEA; }}"
     for place in range(FIELDS)
 ]
+FIELD_BASE = 128 + FIELD_ZERO  # what a 0 becomes
 # Hopper can't convert FP8 to bfloat16. The sign, exponent and mantissa move into place, and 2 ** 120 mends the bias.
 _FROM_FP8 = """{ .reg .b32 t, u; cvt.u32.u16 t, $1; prmt.b32 t, t, 0, 0x9180; shl.b32 t, t, 4;
 and.b32 t, t, 0x87F087F0; mov.b32 u, 0x7B807B80; mul.rn.bf16x2 $0, t, u; }"""
@@ -134,12 +135,12 @@ class LowBitWeights:
         if self.interpret:
             return unpack(words, self.like.lanes).astype(jnp.bfloat16) + self._base
         if self.like.lanes:
-            return _convert(words, _FROM_FIELDS)
+            return _convert(words, FROM_FIELDS)
         return _convert(words, [_FROM_FP8]) if words.dtype == FP8 else words.astype(jnp.bfloat16)
 
     @property
     def _base(self) -> int:
-        return 128 + FIELD_ZERO if self.like.lanes else 0
+        return FIELD_BASE if self.like.lanes else 0
 
     def _grids(self, weight: QuantizedArray) -> list[Any]:
         return [grid for grid in (weight.scales, weight.zeros) if self.scaled and grid is not None]
@@ -157,24 +158,23 @@ class LowBitWeights:
         return math.gcd(128, self._bytes(depth))
 
 
+def run_ptx(program: str, pair: ir.Value) -> ir.Value:
+    """Runs a piece of PTX on a register with two values."""
+    bits = mosaic.utils.bitwidth(pair.type)
+    operand = mosaic.utils.bitcast(pair, ir.IntegerType.get_signless(bits))
+    out: Any = llvm.inline_asm(ir.IntegerType.get_signless(32), [operand], program, "=r,r" if bits == 32 else "=r,h")
+    return mosaic.utils.bitcast(out, ir.VectorType.get((2,), ir.BF16Type.get()))
+
+
 def _convert(words: jax.Array, programs: list[str]) -> jax.Array:
     """Runs each piece of PTX on each thread's pairs. Every 8 columns give 8 of bfloat16 for each program in turn."""
-    bits, layout = 16 * words.dtype.itemsize, plgpu.Layout.WGMMA
+    layout = plgpu.Layout.WGMMA
     result = plgpu.ShapeDtypeStruct((len(words), words.shape[1] * len(programs)), jnp.bfloat16, layout=layout)
-
-    def running(program: str) -> Callable[[np.ndarray], np.ndarray]:
-        def run(pair: ir.Value) -> ir.Value:
-            operand = mosaic.utils.bitcast(pair, ir.IntegerType.get_signless(bits))
-            out: Any = llvm.inline_asm(
-                ir.IntegerType.get_signless(32), [operand], program, "=r,r" if bits == 32 else "=r,h"
-            )
-            return mosaic.utils.bitcast(out, ir.VectorType.get((2,), ir.BF16Type.get()))
-
-        return np.frompyfunc(run, 1, 1)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def convert(_: Any, array: Any) -> Any:
-        registers = np.stack([running(program)(array.registers) for program in programs], axis=2)
+        runs = (np.frompyfunc(functools.partial(run_ptx, program), 1, 1) for program in programs)
+        registers = np.stack([run(array.registers) for run in runs], axis=2)
         shape = len(words) // WGMMA_ROWS, -1, *array.registers.shape[2:]
         return mosaic.FragmentedArray(_registers=registers.reshape(shape), _layout=array.layout, _is_signed=None)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 @jax.tree_util.register_dataclass
@@ -15,9 +16,9 @@ class Norm:
     eps: float = field(metadata={"static": True})
     offset: float = field(default=0.0, metadata={"static": True})
 
-    def gain(self, weight: jax.Array) -> jax.Array:
+    def gain(self, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """`weight` is some of this norm's, in whatever shape the caller needs."""
-        return weight.astype(jnp.float32) + self.offset
+        return weight.astype(dtype) + self.offset
 
     def shrink(self, squares: jax.Array) -> jax.Array:
         """One over the root mean square, from the sum of squares."""

@@ -1,6 +1,5 @@
 """The grouped matmul for few rows, with everything that can ride along in the same launch."""
 
-import math
 from typing import Any
 
 import jax
@@ -10,7 +9,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper_support as hopper
 from pallas_kernels.activations import ACTIVATIONS
+from pallas_kernels.grouped_matmul import hopper_row
+from pallas_kernels.grouped_matmul.hopper_operands import Operands
 from pallas_kernels.hopper_dequantize import LowBitWeights
+from pallas_kernels.hopper_dots import Dots
 from pallas_kernels.hopper_stream import Stream, Term
 from pallas_kernels.hopper_support import COLUMNS, NUM_SMS, ROWS, TRANSPOSED, Ref
 from pallas_kernels.norm import Norm
@@ -38,12 +40,13 @@ def grouped_matmul(
     shared: a wide projection that serves as more tiles after the groups', cut along its outputs (if `summed`, its
     inputs). They are not scaled, and go only with plain weights.
     bias: [outputs]; scales: [tiles, rows]; `summed` adds all tiles into one; residual: [rows, outputs].
+    A single row goes to `hopper_row`, if that serves its weights.
     """
-    routed, (_, rows, inputs) = len(weights if groups is None else groups), x.shape
-    extra = 0 if shared is None else shared.size // math.prod(weights.shape[1:])
-    num_tiles = routed + extra
-    parts = 2 if activation else 1
-    outputs, (out_tiles, terms) = weights.shape[1] // parts, (1, num_tiles) if summed else (num_tiles, 1)
+    operands = Operands(x, weights, groups, shared, norm, bias, scales, residual)
+    routed, (_, rows, inputs), parts = operands.routed, x.shape, 2 if activation else 1
+    outputs, (out_tiles, terms) = weights.shape[1] // parts, (1, operands.tiles) if summed else (operands.tiles, 1)
+    if rows == 1 and (dots := Dots.plan(weights, out_tiles, parts, summed, interpret)):
+        return hopper_row.grouped_matmul(operands, dots, activation, summed, out_dtype)
     # Wider strips read the rows half as often, which counts once there are many.
     wide = rows > 8 and parts == 1 and outputs % 128 == 0 and out_tiles * outputs // 128 >= 2 * NUM_SMS
     strip = 128 if wide else 64
@@ -68,22 +71,13 @@ def grouped_matmul(
     residual = None if residual is None else hopper.pad_rows(residual, stream.rows, interpret)
     scales = scales if scales is None or rows == 1 else hopper.pad_to(scales, 1, stream.rows)
 
-    def kernel(operands: tuple[Ref, ...], out: Ref, smem: Any, staging: Ref, residual_smem: Any) -> None:
-        x, weights, shared, groups, norm, bias, scales, residual = operands
+    def kernel(refs: Operands, out: Ref, smem: Any, staging: Ref, residual_smem: Any) -> None:
+        _, weights, groups, _, norm, bias, scales, residual = refs
         out_tile, column = jax.lax.axis_index("tile"), jax.lax.axis_index("strip") * strip
         all_rows, columns = pl.ds(0, stream.rows), pl.ds(column, strip)
 
         def term(tile: Any) -> Term:
-            own = jnp.minimum(tile, routed - 1)
-            group = own if groups is None else groups[own]
-            strips = [_strip(weights, group, pl.ds(part * outputs + column, strip)) for part in range(parts)]
-            places = [((tile < routed) & (group >= 0) & (group < weights.shape[0]), strips)]
-            if shared is not None and summed:
-                places.append((tile >= routed, [shared.at[columns, pl.ds((tile - routed) * inputs, inputs)]]))
-            elif shared is not None:
-                starts = [(part * extra + tile - routed) * outputs + column for part in range(parts)]
-                places.append((tile >= routed, [shared.at[pl.ds(start, strip)] for start in starts]))
-            return Term(x.at[tile if x.shape[0] > 1 else 0, all_rows], places)
+            return refs.term(tile, stream.rows, column, strip, parts, summed)
 
         def compute(term: Any) -> None:
             # What the end needs is asked for first, so that it has arrived by then.
@@ -137,12 +131,4 @@ def grouped_matmul(
         grid=(out_tiles, strips),
         grid_names=("tile", "strip"),
         **stream.launch_options,
-    )((x, weights, shared, groups, norm, bias, scales, residual))[:, :rows]
-
-
-def _strip(weights: Any, group: Any, rows: Any) -> Any:
-    """Some rows of one matrix of a stack of references."""
-    if not isinstance(weights, QuantizedArray):
-        return weights.at[group, rows]
-    scales, zeros = (None if grid is None else grid.at[group, :, rows] for grid in (weights.scales, weights.zeros))
-    return QuantizedArray(weights.values.at[group, rows], scales, zeros)
+    )(operands._replace(x=x, scales=scales, residual=residual))[:, :rows]
