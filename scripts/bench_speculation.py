@@ -1,6 +1,7 @@
 """What speculative decoding costs, on random weights, and how often drafts hold, on real ones.
 
 python scripts/bench_speculation.py cost          # on an H100
+python scripts/bench_speculation.py cost --models qwen2.5-7b --draft qwen2.5-0.5b
 python scripts/bench_speculation.py acceptance    # SmolLM2, on any device
 """
 
@@ -17,7 +18,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
 
 import jaxlm
-from jaxlm.engine.speculation import lookup
+from jaxlm.engine.speculation.draft_model import DraftModel
+from jaxlm.engine.speculation.lookup import Lookup
 from jaxlm.engine.speculation.policy import Policy
 from scripts import bench_jaxlm, shapes
 from scripts.workloads import SHORT_RUN, Workload
@@ -59,17 +61,21 @@ def step_ms(llm: jaxlm.LLM, workload: Workload) -> float:
     return 1000 / workload.rate(seconds, llm.model.config.vocab_size, repeats=3)
 
 
-def cost(name: str, config: shapes.Config, steps: int, contexts: list[int]) -> None:
-    model, search = bench_jaxlm.random_model(config, "auto"), lookup.continuation
-
-    def wrong_guesses(tokens: Any, count: int) -> list[int]:
-        """Lookup still pays for its search. The guesses differ, so that each chooses its own experts."""
-        search(tokens, count)
-        return list(range(7, 7 + count))
-
+def cost(name: str, config: shapes.Config, draft: shapes.Config | None, steps: int, contexts: list[int]) -> None:
+    """With no `draft` model, lookup drafts."""
+    model = bench_jaxlm.random_model(config, "auto")
+    speculate = bench_jaxlm.random_model(draft, "auto") if draft else "ngram"
     options: Any = {"max_model_len": bench_jaxlm.CONTEXT_LIMIT, "kv_cache_bytes": 2 << 30, "generation_config": None}
-    plain, drafting = jaxlm.LLM(model, **options), jaxlm.LLM(model, speculate="ngram", **options)
-    with mock.patch.object(lookup, "continuation", wrong_guesses):
+    plain, drafting = jaxlm.LLM(model, **options), jaxlm.LLM(model, speculate=speculate, **options)
+    drafter = DraftModel if draft else Lookup
+    propose: Any = drafter.propose
+
+    def wrong_guesses(self: Any, counts: dict[Any, int]) -> dict[Any, list[int]]:
+        """The drafter still does its work. The guesses differ, so that each chooses its own experts."""
+        propose(self, counts)
+        return {sequence: list(range(7, 7 + count)) for sequence, count in counts.items()}
+
+    with mock.patch.object(drafter, "propose", wrong_guesses):
         for context in contexts:
             workload = Workload("decode1", [context], [SHORT_RUN + steps])
             base = step_ms(plain, workload)
@@ -120,15 +126,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["cost", "acceptance"])
     parser.add_argument("--models", nargs="+", choices=shapes.PUBLISHED, default=shapes.TUNED)
+    parser.add_argument("--draft", choices=shapes.PUBLISHED, help="time this draft model in place of lookup")
     parser.add_argument("--contexts", nargs="+", type=int, default=[128, 4000])
     parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--shrink", action="store_true", help="tiny models, to try the script on a CPU")
     arguments = parser.parse_args()
     if arguments.what == "acceptance":
         return acceptance()
+
+    def config(name: str) -> shapes.Config:
+        return shapes.shrunk(shapes.benchmark_config(name)) if arguments.shrink else shapes.benchmark_config(name)
+
     for name in arguments.models:
-        config = shapes.benchmark_config(name)
-        cost(name, shapes.shrunk(config) if arguments.shrink else config, arguments.steps, arguments.contexts)
+        cost(name, config(name), arguments.draft and config(arguments.draft), arguments.steps, arguments.contexts)
         gc.collect()
 
 
