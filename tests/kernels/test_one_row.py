@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, linear, moe
+from pallas_kernels import Backend, grouped_matmul, linear, moe
 from tests.kernels.support import (
     ON_CARD,
     assert_rows_close,
@@ -104,3 +104,11 @@ def test_moe_leaves_out_other_shards_experts(format, hidden, width):
     terms = [(shares[0, 0], exact[0][2], exact[1][2]), (shares[0, 2], exact[0][0], exact[1][0]), (1, *exact[2:])]
     expected = sum(share * gated(normed(x, norm) @ up.T, "silu") @ down.T for share, up, down in terms)
     assert_rows_close(run(partial(operation, backend=HOPPER), *operands, **given), wide(residual) + expected)
+
+
+@card_only
+def test_an_expert_past_2_to_the_32_values_is_found():
+    rng, last = np.random.default_rng(0), 4200
+    x, (weight, exact) = normal(rng, 1, 1, 1024), weight_in("bfloat16", rng, 1024, 1024)
+    stack = jax.jit(lambda weight: jnp.zeros((last + 1, 1024, 1024), weight.dtype).at[last].set(weight))(weight)
+    assert_rows_close(run(partial(grouped_matmul, backend=HOPPER), x, stack, np.int32([last])), wide(x) @ exact.T)
