@@ -41,6 +41,8 @@ def _choices(bits: int, height: int, inputs: int, parts: int, summed: bool) -> t
         return [_Choice(across, 2 * parts, True) for across in (1, 2, 4)], 0.5
     if bits == 8:
         wide, narrow = _Choice(1, 4 * parts, summed), _Choice(4, 2, parts == 1)
+        if inputs > 6144:  # so many narrow steps would spill registers
+            return [wide], 1
         return [narrow] if height * inputs < 2**25 and inputs <= 4096 else [wide, narrow], 0.15
     if height >= 4 * inputs:
         return [_Choice(8, 4, False)], 1

@@ -112,3 +112,10 @@ def test_an_expert_past_2_to_the_32_values_is_found():
     x, (weight, exact) = normal(rng, 1, 1, 1024), weight_in("bfloat16", rng, 1024, 1024)
     stack = jax.jit(lambda weight: jnp.zeros((last + 1, 1024, 1024), weight.dtype).at[last].set(weight))(weight)
     assert_rows_close(run(partial(grouped_matmul, backend=HOPPER), x, stack, np.int32([last])), wide(x) @ exact.T)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_width_counts_each_input_once(seed):
+    rng = np.random.default_rng(seed)
+    format = ("bfloat16", "fp8", "fp8-block", "int8", "int4", "int4-rows")[seed % 6]
+    check_linear(format, 128 * int(rng.integers(4, 48)), 64, None, "")
