@@ -159,4 +159,4 @@ class Dots:
         return quad_dots(weights, xs, layout, self.interpret)
 
     def _spread(self, array: jax.Array, like: jax.Array, *axes: int) -> jax.Array:
-        return plgpu.layout_cast(jax.lax.broadcast_in_dim(array, like.shape, axes), self.layout(*range(like.ndim)))
+        return hopper.spread(array, like.shape, axes, self.layout(*range(like.ndim)))

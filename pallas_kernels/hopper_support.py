@@ -76,9 +76,10 @@ def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
-def spread(vector: Any, shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
-    """Broadcasts a vector that runs along `axis` of an accumulator."""
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, shape, [axis]), layout)
+def spread(vector: Any, shape: tuple[int, ...], axis: Any, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+    """Broadcasts a vector that runs along `axis` of an accumulator, or an array that runs along a tuple of axes."""
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, shape, axes), layout)
 
 
 def divide(a: Any, b: int) -> tuple[jax.Array, jax.Array]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_kernels import hopper_support as hopper
 from pallas_kernels.hopper_stream import Term
 from pallas_kernels.quantized import QuantizedArray
 
@@ -34,6 +35,11 @@ class Operands(NamedTuple):
     def x_index(self, tile: Any) -> Any:
         """All tiles may share one x."""
         return tile if self.x.shape[0] > 1 else 0
+
+    def scale(self, tile: Any) -> Any:
+        """In a kernel: a tile's entry of `scales`, which for a single row is a scalar. Shared tiles get 1."""
+        own = self.scales.at[jnp.minimum(tile, self.routed - 1)]
+        return jnp.where(tile < self.routed, own[0] if own.shape == (1,) else hopper.load(own, hopper.COLUMNS), 1.0)
 
     def term(self, tile: Any, rows: int, column: Any, strip: int, parts: int, summed: bool) -> Term:
         """In a kernel: a tile's product for `strip` outputs from `column` on, in each of `parts` (gate and up)."""

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper_support as hopper
@@ -33,9 +32,7 @@ def grouped_matmul(operands: Operands, dots: Dots, activation: str | None, summe
         # What the end needs is asked for first, so that it has arrived by then.
         bias = 0 if refs.bias is None else hopper.load(refs.bias.at[columns], dots.layout(OUTPUTS))
         residual = 0 if refs.residual is None else hopper.load(refs.residual.at[0, columns], dots.layout(OUTPUTS))
-        scale: Any = 1
-        if refs.scales is not None:
-            scale = jnp.where(out_tile < refs.routed, refs.scales[jnp.minimum(out_tile, refs.routed - 1), 0], 1.0)
+        scale = 1 if refs.scales is None else refs.scale(out_tile)
 
         sums = jax.lax.fori_loop(0, refs.tiles, add_tile, sums) if summed else add_tile(out_tile, sums)
         y = sums.sum(TEAM).sum(GROUPS)

@@ -14,7 +14,7 @@ from pallas_kernels.grouped_matmul.hopper_operands import Operands
 from pallas_kernels.hopper_dequantize import LowBitWeights
 from pallas_kernels.hopper_dots import Dots
 from pallas_kernels.hopper_stream import Stream, Term
-from pallas_kernels.hopper_support import COLUMNS, NUM_SMS, ROWS, TRANSPOSED, Ref
+from pallas_kernels.hopper_support import NUM_SMS, ROWS, TRANSPOSED, Ref
 from pallas_kernels.norm import Norm
 from pallas_kernels.quantized import QuantizedArray, Weight
 
@@ -43,7 +43,7 @@ def grouped_matmul(
     A single row goes to `hopper_row`, if that serves its weights.
     """
     operands = Operands(x, weights, groups, shared, norm, bias, scales, residual)
-    routed, (_, rows, inputs), parts = operands.routed, x.shape, 2 if activation else 1
+    (_, rows, inputs), parts = x.shape, 2 if activation else 1
     outputs, (out_tiles, terms) = weights.shape[1] // parts, (1, operands.tiles) if summed else (operands.tiles, 1)
     if rows == 1 and (dots := Dots.plan(weights, out_tiles, parts, summed, interpret)):
         return hopper_row.grouped_matmul(operands, dots, activation, summed, out_dtype)
@@ -87,8 +87,7 @@ def grouped_matmul(
                 factors = jnp.concatenate([hopper.load(weights.scales.at[group, 0, span], ROWS) for span in spans])
             added = None if bias is None else hopper.load(bias.at[columns], ROWS)
             if scales is not None:
-                own = scales.at[jnp.minimum(out_tile, routed - 1)]
-                scale = jnp.where(out_tile < routed, own[0] if rows == 1 else hopper.load(own, COLUMNS), 1.0)
+                scale = refs.scale(out_tile)
             if residual is not None:
                 pl.when(stream.peer == 0)(
                     lambda: plgpu.copy_gmem_to_smem(residual.at[all_rows, columns], *residual_smem)

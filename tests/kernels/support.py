@@ -70,3 +70,14 @@ def normed(x, norm):
         if norm is None
         else x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * (norm.offset + wide(norm.weight))
     )
+
+
+def linear_extras(rng, names, x, weight, outputs):
+    """Those of `linear`'s norm, bias and residual that are named."""
+    norm = random_norm(rng, x.shape[1])
+    extras = {"norm": norm, "bias": normal(rng, len(weight)), "residual": normal(rng, len(x), outputs)}
+    return {name: extras[name] for name in names.split()}
+
+
+def exact_linear(x, weight, activation, norm=None, bias=0, residual=0):
+    return gated(normed(x, norm) @ wide(weight).T + wide(bias), activation) + wide(residual)

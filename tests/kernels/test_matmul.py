@@ -6,7 +6,19 @@ import pytest
 
 from pallas_kernels import absorb_keys, expand_values, grouped_matmul, linear, moe
 from pallas_kernels.tiles import _sort
-from tests.kernels.support import aligned, assert_rows_close, card_only, gated, normal, normed, random_norm, run, wide
+from tests.kernels.support import (
+    aligned,
+    assert_rows_close,
+    card_only,
+    exact_linear,
+    gated,
+    linear_extras,
+    normal,
+    normed,
+    random_norm,
+    run,
+    wide,
+)
 
 
 @pytest.mark.parametrize(
@@ -32,12 +44,10 @@ def test_linear(backend, rows, inputs, outputs, activation, extras, out_dtype):
         normal(rng, rows, inputs, scale=2),
         normal(rng, outputs * (2 if activation else 1), inputs, scale=inputs**-0.5),
     )
-    given = {"norm": random_norm(rng, inputs), "bias": normal(rng, len(weight)), "residual": normal(rng, rows, outputs)}
-    given = {name: given[name] for name in extras.split()}
+    given = linear_extras(rng, extras, x, weight, outputs)
     y = run(partial(linear, activation=activation, out_dtype=out_dtype, backend=backend), x, weight, **given)
-    product = normed(x, given.get("norm")) @ wide(weight).T + wide(given.get("bias", 0))
     assert y.dtype == out_dtype
-    assert_rows_close(y, gated(product, activation) + wide(given.get("residual", 0)))
+    assert_rows_close(y, exact_linear(x, weight, activation, **given))
 
 
 @pytest.mark.parametrize(

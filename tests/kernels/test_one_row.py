@@ -12,7 +12,9 @@ from tests.kernels.support import (
     ON_CARD,
     assert_rows_close,
     card_only,
+    exact_linear,
     gated,
+    linear_extras,
     needs_mosaic,
     normal,
     normed,
@@ -42,14 +44,12 @@ def launches(operation, *arguments, **keywords):
 def check_linear(format, inputs, outputs, activation, extras, served=True):
     rng = np.random.default_rng(inputs)
     x, (weight, exact) = normal(rng, 1, inputs), weight_in(format, rng, outputs * (2 if activation else 1), inputs)
-    given = {"norm": random_norm(rng, inputs), "bias": normal(rng, len(exact)), "residual": normal(rng, 1, outputs)}
-    given = {name: given[name] for name in extras.split()}
+    given = linear_extras(rng, extras, x, exact, outputs)
     operation = partial(linear, activation=activation, out_dtype=jnp.bfloat16 if extras else jnp.float32)
     assert launches(operation, x, weight, **given) == served
-    product = normed(x, given.get("norm")) @ exact.T + wide(given.get("bias", 0))
     y = run(partial(operation, backend=HOPPER), x, weight, **given)
     # With no extras, nothing is rounded to bfloat16.
-    assert_rows_close(y, gated(product, activation) + wide(given.get("residual", 0)), 1e-2 if extras else 1e-5)
+    assert_rows_close(y, exact_linear(x, exact, activation, **given), 1e-2 if extras else 1e-5)
 
 
 @pytest.mark.parametrize(

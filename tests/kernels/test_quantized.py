@@ -21,7 +21,17 @@ from pallas_kernels import (
 )
 from pallas_kernels.quantized import FP8, LANES, pack
 from tests.kernels import test_attention
-from tests.kernels.support import aligned, assert_rows_close, card_only, gated, normal, normed, random_norm, run, wide
+from tests.kernels.support import (
+    aligned,
+    assert_rows_close,
+    card_only,
+    exact_linear,
+    gated,
+    linear_extras,
+    normal,
+    run,
+    wide,
+)
 
 # Each format's values, group size, scales' dtype and zero points' dtype.
 FORMATS = {
@@ -104,11 +114,9 @@ def test_every_value_is_widened_exactly(backend, format):
 def test_linear(backend, format, rows, inputs, outputs, activation, extras):
     rng = np.random.default_rng(rows)
     x, (weight, exact) = normal(rng, rows, inputs), low_bit(rng, format, outputs * (2 if activation else 1), inputs)
-    given = {"norm": random_norm(rng, inputs), "bias": normal(rng, len(exact)), "residual": normal(rng, rows, outputs)}
-    given = {name: given[name] for name in extras.split()}
+    given = linear_extras(rng, extras, x, exact, outputs)
     y = run(partial(linear, activation=activation, backend=backend), x, weight, **given)
-    product = normed(x, given.get("norm")) @ exact.T + wide(given.get("bias", 0))
-    assert_rows_close(y, gated(product, activation) + wide(given.get("residual", 0)), 1.5e-2)
+    assert_rows_close(y, exact_linear(x, exact, activation, **given), 1.5e-2)
 
 
 @pytest.mark.parametrize(
